@@ -15,7 +15,7 @@ from operator import is_not
 from msgspec.structs import replace
 
 from capgraph.agents.conversation import Conversation
-from capgraph.agents.loaded_tools import LoadedTools
+from capgraph.agents.loaded_tools import ToolLoader
 from capgraph.agents.sandboxes import results_folder
 from capgraph.agents.servers import offered_by
 from capgraph.agents.setup import Setup
@@ -70,7 +70,7 @@ class Actor:
         self.facts = Facts()
         self._mode = mode
         self._mode_after_plan: Mode = "default" if mode == "plan" else mode
-        self._loaded = LoadedTools()
+        self._loader = ToolLoader()
 
         self.transcript = Transcript(conversation.transcripts)
         self.inbox = Inbox(self.transcript)
@@ -198,12 +198,12 @@ class Actor:
     @property
     def graph(self) -> ToolGraph:
         """The graph of the next request (R02)."""
-        return self._loaded.graph(self.setup, self.context)
+        return self._loader.graph(self.setup, self.context)
 
     def view(self, graph: ToolGraph | None = None) -> AgentView:
         """For a model's calls, pass the graph that the model was sent (R01)."""
         context = self.context
-        graph = graph or self._loaded.graph(self.setup, context)
+        graph = graph or self._loader.graph(self.setup, context)
         return AgentView(context, graph, self.resolve, lambda: self.sandbox, self.history)
 
     def resolve(self, name: str) -> Tool | None:
@@ -253,7 +253,7 @@ class Actor:
             history.label(effects.labels)
 
     def load(self, names: Iterable[str]) -> None:
-        self._loaded.add(names)
+        self._loader.add(names)
 
     def use_model(self, model: Model) -> None:
         self.model = model

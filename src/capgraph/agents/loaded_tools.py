@@ -9,7 +9,7 @@ from capgraph.core.graph import ToolGraph
 from capgraph.policy.context import AgentContext
 
 
-class LoadedTools:
+class ToolLoader:
     """`graph` returns the same object until an input changes, so that callers can detect a change with `is`."""
 
     def __init__(self) -> None:
