@@ -57,7 +57,8 @@ class Row(Struct, frozen=True):
 
     @property
     def missed(self):
-        too_high = self.at_most is not None and self.ratio > self.at_most
+        # Noise can make a difference of two times negative, and the ratio to it would then meet any target.
+        too_high = self.at_most is not None and self.ours > self.at_most * self.theirs
         return too_high or (self.at_least is not None and self.ratio < self.at_least)
 
 

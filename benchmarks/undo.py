@@ -34,7 +34,7 @@ async def rows():
     for files in SIZES:
         root = make_project(files)
         sandbox = await in_a_session(root, ON) - await in_a_session(root, OFF)
-        off, on = in_turn(ROUNDS, partial(as_a_process, root, OFF), partial(as_a_process, root, ON))
+        off, on = in_turn(ROUNDS * 2, partial(as_a_process, root, OFF), partial(as_a_process, root, ON))
         with closing(Checkpoints(str(root))) as checkpoints:
             first, *later = (milliseconds(checkpoints.begin, "true") for _ in range(ROUNDS * 3))
             edit = median(milliseconds(checkpoints.begin, "Edit", [str(root / ".env")]) for _ in range(ROUNDS))

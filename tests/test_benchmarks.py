@@ -21,12 +21,14 @@ def test_the_table_holds_each_ratio_against_its_target():
         Row("time", "ms", 2, "peer", 90, at_most=1 / 20),
         Row("memory", "MiB", 41.25, "peer", 79, at_most=1 / 2),
         Row("rate", "calls/s", 450, "peer", 300, at_least=2),
+        Row("noise", "ms", 14, "a difference", -28, at_most=1),
         Row("untargeted", "", 1200, "peer", 100),
     ]
     assert [run.cells("b", row)[-2:] for row in rows] == [
         ("1/45", "≤ 1/20, met"),
         ("0.52", "≤ 1/2, MISSED"),
         ("1.50", "≥ 2, MISSED"),
+        ("-0.50", "≤ 1, MISSED"),
         ("12", ""),
     ]
 
