@@ -45,15 +45,12 @@ def commit_everything(root):
 async def rows():
     spawning = partial(milliseconds, subprocess.run, [need("true")])
     root = furnish(new_folder()).root
+    commit_everything(root)
     async with Session(root, policy=Policy(**many_rules(1_000))) as session:
         agent = await session.agent()
         refused = [command for command in EVERYDAY if agent.check("Bash", command).verdict != "allow"]
         assert not refused, refused
         pairs = [in_turn(ROUNDS, partial(milliseconds, agent.check, "Bash", text), spawning) for text in EVERYDAY]
-        commit_everything(root)
-        assert agent.check("Bash", "git diff").verdict == "allow"
-        [in_repository] = in_turn(ROUNDS, partial(milliseconds, agent.check, "Bash", "git diff"))
     deciding, spawn = [pair[0] * 1e3 for pair in pairs], median(pair[1] * 1e3 for pair in pairs)
     yield Row("Deciding the median command, 1,000 rules", "µs", median(deciding), "spawning `true`", spawn, at_most=1)
     yield Row(f"Deciding the slowest of the {len(EVERYDAY)}", "µs", max(deciding), "spawning `true`", spawn)
-    yield Row("Deciding `git diff` in a repository", "µs", in_repository * 1e3, "spawning `true`", spawn)
