@@ -291,6 +291,39 @@ def test_a_nested_repository_has_its_own_root(root):
         assert judge.bash("git -C src show").verdict == verdict
 
 
+def commit_private_file(folder):
+    (folder / "private.txt").write_text("text\n")
+    for words in ("init -q", "add private.txt", "commit -qm one"):
+        git(folder, *words.split())
+
+
+@pytest.mark.parametrize("target", ["src", "src/inner"])
+@pytest.mark.parametrize("command", ["git -C link show", "cd link && git show"])
+def test_git_is_followed_through_a_link_to_a_repository(root, target, command):
+    (root / "src/inner").mkdir()
+    (root / "link").symlink_to(target)
+    commit_private_file(root / "src")
+    judge = Judge(root, allow=["Bash(git *)"], deny=["Read(./src/private.txt)"])
+    assert judge.bash(command).verdict == "ask"
+    assert judge.bash(f"{command} HEAD:private.txt").verdict == "deny"
+    assert judge.bash(f"{command} -- ':/' ':!/private.txt'").verdict == "allow"
+
+
+@pytest.mark.parametrize("words", ["show", "show HEAD:private.txt"])
+def test_git_is_followed_through_a_link_that_the_command_makes(root, words):
+    commit_private_file(root / "src")
+    judge = Judge(root, allow=["Bash"], deny=["Read(./src/private.txt)"])
+    assert judge.bash(f"ln -s src link && git -C link {words}").verdict == "ask"
+
+
+def test_a_rule_covers_a_linked_repository_by_the_name_of_the_link(root, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    (root / "link").symlink_to(outside)
+    commit_private_file(outside)
+    judge = Judge(root, allow=["Bash(git *)"], deny=["Read(private.txt)"])
+    assert "git would print link/private.txt" in str(judge.bash("git -C link show").reasons)
+
+
 def test_asking_git_runs_nothing_that_the_repository_sets(root):
     git(root, "init", "-q")
     git(root, "add", "src")

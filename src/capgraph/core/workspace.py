@@ -22,7 +22,10 @@ class Files(Protocol):
         """Every path below a folder and whether it is a link, without following links."""
 
     def git_top(self, folder: str) -> str | None:
-        """The root of the repository that git would use in a folder."""
+        """The root of the repository that git would use in a folder.
+
+        Git follows links first. The root keeps the folder's spelling where it can, since a rule may name the link.
+        """
 
     def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
         """The files that a git command lists, from the repository's root. If it fails, all that git tracks.

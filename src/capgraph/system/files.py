@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Literal
 
+from capgraph.core.paths import ancestors
 from capgraph.system.git import git_names, git_top
 
 _WRITE_SECONDS = 0.002
@@ -45,7 +46,8 @@ class LocalFiles:
                         folders.append(entry.path)
 
     def git_top(self, folder: str) -> str | None:
-        return git_top(folder)
+        top = git_top(self.real(folder))
+        return next((above for above in ancestors(folder) if self.real(above) == top), top)
 
     def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
         return git_names(folder, arguments)

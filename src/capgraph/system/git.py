@@ -50,7 +50,10 @@ def work_trees(folder: str) -> Iterator[str]:
 
 
 def git_top(folder: str) -> str | None:
-    """`Files.git_top`. Git passes over a damaged `.git` folder and looks above it, so among several we ask git."""
+    """The root of the repository that holds a real folder.
+
+    Git passes over a damaged `.git` folder and looks above it, so among several we ask git.
+    """
     tops = list(work_trees(folder))
     if len(tops) > 1 and not os.path.isfile(os.path.join(tops[0], ".git")) and (git := find_git(*tops)):
         up = git_output(git, tops[0], ("rev-parse", "--show-cdup"), os.environ, seconds=_NAMES_SECONDS)

@@ -105,12 +105,14 @@ def judge_write(check: CallCheck, write: Writes) -> Reason | None:
 def judge_committed(check: CallCheck, read: ReadsCommitted) -> Reason | None:
     """Ask if git would print a file that a Read rule covers. No sandbox helps: it hides the file, not git's copy."""
     workspace = check.workspace
-    paths = [join(read.top, name) for listing in read.listings for name in workspace.files.git_names(*listing)]
+    real_top = workspace.files.real(read.top)
+    listed = (name for listing in read.listings for name in workspace.files.git_names(*listing))
+    paths = {join(read.top, name): join(real_top, name) for name in listed}
     for _, rules, is_default in _restricted_paths(check, ("read",)):
         covered = [
             (path, rule)
-            for path in dict.fromkeys(paths)
-            if (rule := rules.match(path, real=path)) and not (is_default and check.defaults.lifts_read(path))
+            for path, real in paths.items()
+            if (rule := rules.match(path, real=real)) and not (is_default and check.defaults.lifts_read(path))
         ]
         if covered:
             first, rule = covered[0]

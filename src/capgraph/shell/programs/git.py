@@ -70,13 +70,13 @@ def _committed(call: Invocation, name: str, last: str, arguments: Arguments) -> 
     listed = _listings(call, name, last, arguments)
     if not (staged or listed):
         return
-    folder = call.cwd or call.ledger.workspace.root
-    if not (top := call.ledger.workspace.files.git_top(folder)):
-        return
-    if staged:
-        call.ledger.staged.append((folder, staged))
-    if listed:
-        call.ledger.add(ReadsCommitted(top, (*((folder, each) for each in listed), *call.ledger.staged)))
+    ledger = call.ledger
+    for folder in ledger.resolve(".", call.cwd or ledger.workspace.root):
+        top = ledger.workspace.files.git_top(folder)
+        if top and staged:
+            ledger.staged.append((folder, staged))
+        if top and listed:
+            ledger.add(ReadsCommitted(top, (*((folder, each) for each in listed), *ledger.staged)))
 
 
 def _is_harmless(call: Invocation, key: str, value: str, command: list[str]) -> bool:
@@ -167,9 +167,9 @@ def _pathspec(word: str) -> PathTree:
 
 
 def _top(call: Invocation) -> str | None:
-    """The root of the repository, or the workspace's where there is none."""
-    workspace = call.ledger.workspace
-    return call.cwd and (workspace.files.git_top(call.cwd) or workspace.root)
+    """The root of the repository, or the workspace's where there is none. None if the folder is in doubt."""
+    workspace, folders = call.ledger.workspace, call.ledger.resolve(".", call.cwd)
+    return (workspace.files.git_top(folders[0]) or workspace.root) if len(folders) == 1 else None
 
 
 def _output(call: Invocation, name: str, arguments: Arguments) -> str:
