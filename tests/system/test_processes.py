@@ -99,8 +99,10 @@ async def test_nothing_is_left_whenever_it_is_cancelled_or_if_it_cannot_start():
 
 
 HOST = """
-import asyncio, os, sys
+import asyncio, os, signal, sys
 from capgraph.system.processes import spawn
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup the host would inherit an ignored SIGHUP, and live on
 
 async def main():
     async with spawn(["sh", "-c", sys.argv[1] + "; sleep 300"], cwd=None, env=os.environ) as process:
