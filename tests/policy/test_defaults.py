@@ -324,6 +324,16 @@ def test_a_rule_covers_a_linked_repository_by_the_name_of_the_link(root, tmp_pat
     assert "git would print link/private.txt" in str(judge.bash("git -C link show").reasons)
 
 
+@pytest.mark.slow
+def test_git_that_does_not_answer_is_asked_about(root):
+    commit_private_file(root / "src")
+    (root / "src/.git/index").unlink()
+    os.mkfifo(root / "src/.git/index")
+    decision = Judge(root, allow=["Bash(git *)"], deny=["Read(./src/private.txt)"]).bash("git -C src diff HEAD")
+    assert decision.verdict == "ask"
+    assert "too slow" in str(decision.reasons)
+
+
 def test_asking_git_runs_nothing_that_the_repository_sets(root):
     git(root, "init", "-q")
     git(root, "add", "src")

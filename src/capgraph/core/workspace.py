@@ -27,10 +27,11 @@ class Files(Protocol):
         Git follows links first. The root keeps the folder's spelling where it can, since a rule may name the link.
         """
 
-    def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
+    def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str] | None:
         """The files that a git command lists, from the repository's root. If it fails, all that git tracks.
 
-        `("blob", ID)` lists the files that have had that object as their contents.
+        `("blob", ID)` lists the files that have had that object as their contents. None if git is missing, or too
+        slow to say even what it tracks.
         """
 
     def environment(self) -> Mapping[str, str]:

@@ -49,7 +49,7 @@ class LocalFiles:
         top = git_top(self.real(folder))
         return next((above for above in ancestors(folder) if self.real(above) == top), top)
 
-    def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str]:
+    def git_names(self, folder: str, arguments: Sequence[str]) -> Sequence[str] | None:
         return git_names(folder, arguments)
 
     def environment(self) -> Mapping[str, str]:

@@ -36,12 +36,16 @@ def git_output(
     git: str, folder: str, arguments: Sequence[str], env: Mapping[str, str], *, seconds: float, settings: Settings = ()
 ) -> str | None:
     """None if git fails or is slow."""
+    with suppress(OSError):
+        return os.fsdecode(run_git(git, folder, arguments, _with_settings(env, settings), seconds=seconds))
+    return None
+
+
+def _with_settings(env: Mapping[str, str], settings: Settings) -> dict[str, str]:
     env = dict(env)
     for at, (key, value) in enumerate(settings):
         env |= {f"GIT_CONFIG_KEY_{at}": key, f"GIT_CONFIG_VALUE_{at}": value, "GIT_CONFIG_COUNT": str(at + 1)}
-    with suppress(OSError):
-        return os.fsdecode(run_git(git, folder, arguments, env, seconds=seconds))
-    return None
+    return env
 
 
 def work_trees(folder: str) -> Iterator[str]:
@@ -61,16 +65,21 @@ def git_top(folder: str) -> str | None:
     return tops[0] if tops else None
 
 
-def git_names(folder: str, arguments: Sequence[str]) -> list[str]:
+def git_names(folder: str, arguments: Sequence[str]) -> list[str] | None:
     """`Files.git_names`: the files that a git command lists, or else all tracked files that it could list."""
     settings = [*_RUN_NOTHING, *_PLAIN_NAMES]
-    git = find_git(folder)
+    if not (git := find_git(folder)):
+        return None
+
+    def names_from(command: str, *rest: str) -> list[str]:
+        env = _with_settings(os.environ, settings)
+        text = os.fsdecode(run_git(git, folder, (command, "-z", *rest), env, seconds=_NAMES_SECONDS))
+        return list(dict.fromkeys(filter(None, text.split("\0"))))
 
     def listed(command: str, *rest: str) -> list[str] | None:
-        text = git and git_output(
-            git, folder, (command, "-z", *rest), os.environ, seconds=_NAMES_SECONDS, settings=settings
-        )
-        return None if text is None else list(dict.fromkeys(filter(None, text.split("\0"))))
+        with suppress(OSError):
+            return names_from(command, *rest)
+        return None
 
     if arguments[0] == "blob":
         if listed("log", "--no-walk", "--format=", f"{arguments[1]}^{{commit}}") is not None:
@@ -80,11 +89,15 @@ def git_names(folder: str, arguments: Sequence[str]) -> list[str]:
     if arguments[0] == "diff" or "--modified" in arguments:  # comparing the working tree would run content filters
         keys = listed("config", "--name-only", "--list")
         settings += ((key, "") for key in keys or () if key.startswith("filter."))
-    names = None if keys is None else listed(*arguments)  # unknown filters cannot be turned off
-    if names is None:
-        paths = arguments[arguments.index("--") + 1 :] if "--" in arguments and "--follow" not in arguments else ()
-        names = listed("ls-files", "--full-name", "--", *(paths or [":/"]))
-    return names or []
+    if keys is not None and (names := listed(*arguments)) is not None:  # unknown filters cannot be turned off
+        return names
+    paths = arguments[arguments.index("--") + 1 :] if "--" in arguments and "--follow" not in arguments else ()
+    try:
+        return names_from("ls-files", "--full-name", "--", *(paths or [":/"]))
+    except TimeoutError:
+        return None
+    except OSError:  # git rejects the repository or the paths, and will reject the command too
+        return []
 
 
 def main_git_folder(root: str) -> list[str]:

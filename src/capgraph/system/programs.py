@@ -37,12 +37,17 @@ def path_outside(folders: Sequence[str]) -> str:
 
 
 def run_program(argv: Sequence[str], env: Mapping[str, str], *, seconds: float | None, cwd: str | None = None) -> bytes:
-    """What the program prints. Raises `OSError`, with its complaint, if it cannot start, fails or runs out of time."""
+    """What the program prints. Raises `OSError`, with its complaint, if it cannot start or fails.
+
+    If it runs out of time, that error is a `TimeoutError`.
+    """
     import subprocess
 
     try:
         done = subprocess.run(argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
-    except (ValueError, subprocess.TimeoutExpired) as error:
+    except subprocess.TimeoutExpired as error:
+        raise TimeoutError(str(error)) from None
+    except ValueError as error:
         raise OSError(str(error)) from None
     if done.returncode:
         raise OSError(done.stderr.decode(errors="replace").strip().rstrip(".") or f"exit status {done.returncode}")

@@ -105,7 +105,7 @@ def _committed_secrets(config: Config) -> Iterator[Finding]:
     root, setup = config.workspace.root, Setup.of(replace(config, sandbox=replace(config.sandbox, enabled=False)))
     view = setup.view(setup.main())
     names = config.workspace.files.git_names(root, _EVERY_COMMIT) if config.policy.deny else ()
-    for name in dict.fromkeys((*names, *config.workspace.files.git_names(root, ("ls-files",)))):
+    for name in dict.fromkeys((*(names or ()), *(config.workspace.files.git_names(root, ("ls-files",)) or ()))):
         decision = check(view, "Read", os.path.join(root, name))
         if decision.verdict == "deny" and (rule := decision.deciding[0].rule) and rule.argument:
             remedy = f"`git rm --cached {shlex.quote(name)}`, and replace any secret in it, since history keeps it"

@@ -106,8 +106,12 @@ def judge_committed(check: CallCheck, read: ReadsCommitted) -> Reason | None:
     """Ask if git would print a file that a Read rule covers. No sandbox helps: it hides the file, not git's copy."""
     workspace = check.workspace
     real_top = workspace.files.real(read.top)
-    listed = (name for listing in read.listings for name in workspace.files.git_names(*listing))
-    paths = {join(read.top, name): join(real_top, name) for name in listed}
+    steps = Steps(check, "read committed files")
+    paths: dict[str, str] = {}
+    for listing in read.listings:
+        if (listed := workspace.files.git_names(*listing)) is None:
+            return steps.must_ask("git is missing or too slow, so the files that it would print are unknown")
+        paths |= {join(read.top, name): join(real_top, name) for name in listed}
     for _, rules, is_default in _restricted_paths(check, ("read",)):
         covered = [
             (path, rule)
@@ -119,7 +123,7 @@ def judge_committed(check: CallCheck, read: ReadsCommitted) -> Reason | None:
             names = some([shown(path, workspace) for path, _ in covered], 3)
             remedy = f"add -- ':!/{first[len(read.top) :].lstrip('/')}' to leave it out"
             why = f"git would print {names}, which {rule} covers; {remedy}"
-            return Steps(check, "read committed files").must_ask(why, rule)
+            return steps.must_ask(why, rule)
     return None
 
 
